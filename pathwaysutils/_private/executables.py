@@ -2,7 +2,7 @@
 
 jaxlib counts launches for each executable's fingerprint for as long as the process lives, and Gloo tags its messages
 with that count. A survivor and a newcomer that ran the same executable would disagree on the tags, and wait for ever.
-So every CPU module carries a stamp with its generation, which is rewritten whenever it is loaded.
+So every CPU module carries a stamp that differs in each generation, and that is rewritten whenever it is loaded.
 """
 
 import copyreg
@@ -22,13 +22,13 @@ _STAMP = b"pathwaysutils-generation-%08x"
 _ANY_STAMP = re.compile(rb"pathwaysutils-generation-[0-9a-f]{8}")
 _ATTRIBUTES = "mhlo.frontend_attributes"
 
-_generation = 0
+_current = 0
 _this_thread = threading.local()
 
 
-def enter(generation: int) -> None:
-    global _generation
-    _generation = generation
+def enter(stamp: int) -> None:
+    global _current
+    _current = stamp
     _intercept()
 
 
@@ -45,46 +45,45 @@ def compile_and_serialize(lowered: jax.stages.Lowered) -> tuple[jax.stages.Compi
 
 
 def load(
-    serialized: bytes, in_tree: Any, out_tree: Any, devices: Sequence[jax.Device], generation: int
+    serialized: bytes, in_tree: Any, out_tree: Any, devices: Sequence[jax.Device], stamp: int | None
 ) -> jax.stages.Compiled:
-    stamped = _restamp(serialized, generation)
+    """With no stamp, for the present generation."""
+    stamped = _restamp(serialized, stamp or _current)
     return serialize_executable.deserialize_and_load(stamped, in_tree, out_tree, devices[0].client, devices)
 
 
-def _restamp(serialized: bytes, generation: int) -> bytes:
-    return _ANY_STAMP.sub(_STAMP % generation, serialized)
+def _restamp(serialized: bytes, stamp: int) -> bytes:
+    return _ANY_STAMP.sub(_STAMP % stamp, serialized)
 
 
-def _stamp(module: Any, generation: int) -> None:
+def _put_stamp(module: Any, stamp: int) -> None:
     with module.context:
         attributes = module.operation.attributes
         present = {each.name: each.attr for each in attributes[_ATTRIBUTES]} if _ATTRIBUTES in attributes else {}
-        attributes[_ATTRIBUTES] = ir.DictAttr.get(
-            {**present, "stamp": ir.StringAttr.get((_STAMP % generation).decode())}
-        )
+        attributes[_ATTRIBUTES] = ir.DictAttr.get({**present, "stamp": ir.StringAttr.get((_STAMP % stamp).decode())})
 
 
 @functools.cache
 def _intercept() -> None:
-    def stamping(original: Callable[..., Any], generation: Callable[[], int]) -> Callable[..., Any]:
+    def stamping(original: Callable[..., Any], stamp: Callable[[], int]) -> Callable[..., Any]:
         @functools.wraps(original)
         def stamped(backend: Any, module: Any, *arguments: Any, **keywords: Any) -> Any:
             if backend.platform == "cpu":
-                _stamp(module, generation())
+                _put_stamp(module, stamp())
             return original(backend, module, *arguments, **keywords)
 
         return stamped
 
     # The cache key is made with a stamp that never changes, so that it hits in every generation.
     compiler.compile_or_get_cached = stamping(compiler.compile_or_get_cached, lambda: 0)
-    compiler.backend_compile_and_load = stamping(compiler.backend_compile_and_load, lambda: _generation)
+    compiler.backend_compile_and_load = stamping(compiler.backend_compile_and_load, lambda: _current)
 
     extract = compilation_cache.extract_executable_and_time
 
     def extract_restamped(entry: bytes) -> tuple[bytes, int]:
         serialized, seconds = extract(entry)
         getattr(_this_thread, "cached", []).append(serialized)
-        return _restamp(serialized, _generation), seconds
+        return _restamp(serialized, _current), seconds
 
     compilation_cache.extract_executable_and_time = extract_restamped  # type: ignore[assignment]
 

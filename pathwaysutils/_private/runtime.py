@@ -68,9 +68,9 @@ class Runtime:
             self._backend = [each.result() for each in building][self._rank]
         return self._backend.devices()
 
-    def install(self, use_built: bool) -> None:
-        """All ranks must agree on `use_built`: a backend that is made now exchanges topologies with the others."""
-        ready, collectives = [self._backend] * use_built, self._collectives
+    def install(self) -> None:
+        """All ranks or none must have built ahead: a backend that is made now exchanges topologies with the others."""
+        ready, collectives = [self._backend] if self._backend else [], self._collectives
         # The state changes before the backends go, so that no thread can start a stale backend in between.
         state = distributed.global_state
         state.client, state.process_id, state.num_processes = self._client, self._rank, self._size

@@ -1,4 +1,7 @@
-"""A process that hosts JAX's coordination service. It reads a process count and answers with a port, for ever."""
+"""A process that hosts JAX's coordination services.
+
+A process count starts one, and is answered with its port. That port, negated, stops it.
+"""
 
 import os
 import signal
@@ -24,13 +27,13 @@ def start(process_count: int) -> tuple[int, Any]:
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     agent = processes.parent_socket()
-    service = None
+    services = {}
     while request := agent.recv(4, socket.MSG_WAITALL):
-        previous = service
-        port, service = start(int.from_bytes(request))
-        agent.sendall(port.to_bytes(4))
-        if previous is not None:
-            threads.start(previous.shutdown)
+        if (number := int.from_bytes(request, signed=True)) > 0:
+            port, services[port] = start(number)
+            agent.sendall(port.to_bytes(4))
+        elif -number in services:
+            threads.start(services.pop(-number).shutdown)
     os._exit(0)
 
 

@@ -105,7 +105,7 @@ class Agent:
             self._start_worker(orders.worker)
         self._tell_worker(orders)
         self._server.saver_machine = orders.saver
-        self._server.hub.forget(orders.ended)
+        self._server.forget(orders.ended)
         self._watch.follow(orders.watch)
         if orders.dump > before.dump and (worker := self._worker):
             threads.start(lambda: self._uplink.send(Stacks(worker.dump_stacks())))

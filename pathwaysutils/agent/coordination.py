@@ -22,8 +22,10 @@ class Host:
     def __init__(self, log: object) -> None:
         self._log = log
         self._lock = threading.Lock()
-        self._generation, self._port = 0, 0
-        self._tunnels: list[Channel] = []
+        # This generation and all before it have ended.
+        self.ended = 0
+        # By generation and stamp: its port, and the tunnels to it.
+        self._services: dict[tuple[int, int], tuple[int, list[Channel]]] = {}
         self._start()
 
     def serve(self, channel: Channel, request: Tunnel) -> None:
@@ -37,17 +39,25 @@ class Host:
 
     def _port_for(self, channel: Channel, request: Tunnel) -> int:
         with self._lock:
-            if request.generation < self._generation:
+            if request.generation <= self.ended:
                 raise ConnectionRefusedError("that generation has ended")
-            if request.generation > self._generation:
-                while self._tunnels:  # The last service's clients must not hear it shut down.
-                    self._tunnels.pop().cut()
+            if (key := (request.generation, request.stamp)) not in self._services:
                 if self._process.exited.done():
                     self._start()
-                self._socket.sendall(request.size.to_bytes(4))
-                self._generation, self._port = request.generation, int.from_bytes(self._socket.recv(4))
-            self._tunnels.append(channel)
-            return self._port
+                self._socket.sendall(request.size.to_bytes(4, signed=True))
+                self._services[key] = int.from_bytes(self._socket.recv(4)), []
+                self._stop_ended()
+            port, tunnels = self._services[key]
+            tunnels.append(channel)
+            return port
+
+    def _stop_ended(self) -> None:
+        """Not as soon as they end: a worker that is leaving one may still be at a barrier of Orbax's."""
+        for key in [key for key in self._services if key[0] <= self.ended]:
+            port, tunnels = self._services.pop(key)
+            for tunnel in tunnels:  # Its clients must not hear it shut down.
+                tunnel.cut()
+            self._socket.sendall((-port).to_bytes(4, signed=True))
 
     def _start(self) -> None:
         self._process, self._socket = processes.start_module("pathwaysutils._private.service", output=self._log)

@@ -1,9 +1,10 @@
 """Reading a worker's memory takes one copy, and a socket takes two."""
 
 import ctypes
+import functools
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 # What Linux takes in one call.
 _MOST_SPANS = 1024
@@ -28,8 +29,13 @@ def read(pid: int, spans: Sequence[tuple[int, int]], target: memoryview) -> None
 
 def _read(pid: int, spans: list[int], address: int, size: int) -> None:
     word = ctypes.c_size_t
-    readv = ctypes.CDLL(None, use_errno=True).process_vm_readv
-    readv.restype = ctypes.c_ssize_t
     local, remote = (word * 2)(address, size), (word * len(spans))(*spans)
-    if readv(pid, local, word(1), remote, word(len(spans) // 2), word(0)) != size:
+    if _process_vm_readv()(pid, local, word(1), remote, word(len(spans) // 2), word(0)) != size:
         raise OSError(f"the worker's memory cannot be read: {os.strerror(ctypes.get_errno())}")
+
+
+@functools.cache
+def _process_vm_readv() -> Callable[..., int]:
+    function = ctypes.CDLL(None, use_errno=True).process_vm_readv
+    function.restype = ctypes.c_ssize_t
+    return function

@@ -7,12 +7,15 @@ from concurrent.futures import Future
 from msgspec.structs import replace
 
 from pathwaysutils import processes
-from pathwaysutils.record.events import Event, SaveFailed
+from pathwaysutils.record.events import Event, SaveFailed, SaveSkipped
 from pathwaysutils.state.backlog import Backlog
 from pathwaysutils.wire.channel import Channel
 from pathwaysutils.wire.control import Address, Assignment, Happened
 from pathwaysutils.wire.holders import Pins, complete_snapshots
 from pathwaysutils.wire.requests import Pin, Save
+
+# A save that waits keeps its snapshot in every agent, on top of the one that is being written.
+_MOST_WAITING_BYTES = 128 << 20
 
 
 class Saver:
@@ -27,7 +30,13 @@ class Saver:
         directory, version = request.shelf.directory, request.version
         pins = Pins(request.holders, self._assignment.launch.token, Pin(directory, version))
         request = replace(request, holders=tuple(pins.channels))
-        outcome = self._backlog.add(directory, version.step, lambda: self._write(request), skippable=not request.wait)
+        is_large = any(each.size > _MOST_WAITING_BYTES for holdings in pins.inventories.values() for each in holdings)
+        outcome: Future[str | None] = Future()
+        if is_large and not request.wait and self._backlog.is_behind(directory):
+            self._report(SaveSkipped(step=version.step))
+            outcome.set_result(None)
+        else:
+            outcome = self._backlog.add(directory, version.step, lambda: self._write(request), not request.wait)
         outcome.add_done_callback(lambda _: pins.close())
         return outcome
 

@@ -1,7 +1,6 @@
 """Answers requests, on a thread for each connection."""
 
 import contextlib
-import functools
 import socket
 import threading
 import time
@@ -23,7 +22,7 @@ _LIBRARY_BYTES = 2 << 30
 
 class Server:
     def __init__(self, token: str, host: Host, saver: Saver, steer: Callable[[Channel, Steer], None]) -> None:
-        self.hub = Hub()
+        self._hub = Hub()
         self.saver_machine = ""
         self._token, self._host, self._saver, self._steer = token, host, saver, steer
         self._vault = vault.Vault()
@@ -35,6 +34,10 @@ class Server:
         while True:
             with contextlib.suppress(ConnectionError):
                 threads.start(self._serve, listener.accept()[0])
+
+    def forget(self, ended: int) -> None:
+        self._hub.forget(ended)
+        self._host.ended = ended
 
     def _serve(self, connection: socket.socket) -> None:
         pinned: vault.Snapshots = {}
@@ -53,7 +56,7 @@ class Server:
                     case requests.OpenRelay():
                         return relay(channel, self._token)
                     case requests.Gather():
-                        self.hub.gather(channel, request)
+                        self._hub.gather(channel, request)
                     case requests.Pin(directory, version):
                         pinned = self._vault.pin(directory, version)
                         channel.send(requests.Inventory(vault.holdings(pinned)))
@@ -69,7 +72,7 @@ class Server:
                 return self._keep(request, lambda part: channel.receive_into([part.data]))
             case requests.Take(header, pid, spans):
                 try:
-                    return self._keep(header, functools.partial(_take, pid, spans))
+                    return self._keep(header, lambda part: memory.read(pid, spans, part.data))
                 except OSError as error:
                     return Refusal(str(error))
             case requests.Commit():
@@ -91,20 +94,15 @@ class Server:
     def _keep(self, header: requests.Put, fill: Callable[[vault.Part], None]) -> requests.Kept:
         began, part = time.thread_time(), self._vault.new_part(header)
         fill(part)
+        checksum = part.seal()
         self._vault.keep(part)
-        return requests.Kept(time.thread_time() - began)
+        return requests.Kept(time.thread_time() - began, checksum)
 
     def _share(self, name: str, content: bytes) -> None:
         with self._library_lock:
             self._library[name] = content
             while sum(map(len, self._library.values())) > _LIBRARY_BYTES:
                 del self._library[next(iter(self._library))]
-
-
-def _take(pid: int, spans: list[tuple[int, int]], part: vault.Part) -> None:
-    memory.read(pid, spans, part.data)
-    if not part.is_intact():  # A worker whose generation ends does not wait for us.
-        raise OSError("the worker's memory changed while it was read")
 
 
 def _read(channel: Channel, request: requests.Describe | requests.Read, parts: dict[int, vault.Part]) -> None:

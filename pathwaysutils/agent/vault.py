@@ -9,6 +9,7 @@ from collections import defaultdict, deque
 from dataclasses import dataclass
 
 import xxhash
+from msgspec.structs import replace
 
 from pathwaysutils.wire.requests import Commit, Holding, Put, Version
 
@@ -16,6 +17,7 @@ Key = tuple[str, Version]
 
 # Several readers ask for one part at the same moment, and one check serves them all.
 _CHECK_LASTS_SECONDS = 2
+_HUGE_PAGE_BYTES = 2 << 20
 
 
 @dataclass(eq=False)
@@ -23,6 +25,13 @@ class Part:
     header: Put
     data: memoryview
     checked_at: float = float("-inf")
+
+    def seal(self) -> int:
+        """Returns the checksum that the data is held to from now on."""
+        if (checksum := self.header.checksum) is None:
+            checksum = xxhash.xxh3_64_intdigest(self.data)
+            self.header, self.checked_at = replace(self.header, checksum=checksum), time.monotonic()
+        return checksum
 
     def is_intact(self) -> bool:
         if time.monotonic() > self.checked_at + _CHECK_LASTS_SECONDS:
@@ -47,18 +56,21 @@ class Vault:
         self._lock = threading.Lock()
 
     def new_part(self, header: Put) -> Part:
-        size = max(header.size, 1)
+        size = (header.size // _HUGE_PAGE_BYTES + 1) * _HUGE_PAGE_BYTES
         with self._lock:
-            buffer = next((spare for spare in list(self._spare) if len(spare) == size), None)
-            if buffer is not None:
+            fitting = [spare for spare in list(self._spare) if size <= len(spare) <= 4 * size]
+            if (buffer := min(fitting, key=len, default=None)) is not None:
                 with contextlib.suppress(ValueError):
                     self._spare.remove(buffer)
             else:
                 self._spare.clear()
         if buffer is None:
-            buffer = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+            # Untouched pages cost nothing, and leave room for the larger part of a smaller generation.
+            buffer = mmap.mmap(-1, 2 * size, flags=mmap.MAP_PRIVATE)
             with contextlib.suppress(AttributeError, OSError):
                 buffer.madvise(mmap.MADV_HUGEPAGE)
+        elif size < len(buffer):
+            buffer.madvise(mmap.MADV_DONTNEED, size)
         part = Part(header, memoryview(buffer)[: header.size])
         weakref.finalize(part, self._spare.append, buffer)
         return part
@@ -96,5 +108,8 @@ def any_header(parts: dict[int, Part]) -> Put:
 
 
 def holdings(snapshots: Snapshots) -> list[Holding]:
-    headers = [(any_header(parts), frozenset(parts)) for parts in snapshots.values()]
-    return [Holding(header.shelf, header.version, parts, header.part_count) for header, parts in headers]
+    def holding(parts: dict[int, Part]) -> Holding:
+        header, size = any_header(parts), sum(part.data.nbytes for part in parts.values())
+        return Holding(header.shelf, header.version, frozenset(parts), header.part_count, size)
+
+    return list(map(holding, snapshots.values()))

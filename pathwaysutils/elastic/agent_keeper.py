@@ -1,20 +1,18 @@
 """Snapshots on the multi-process backend: parts in the agents' memory, which outlives the workers."""
 
-import contextlib
-import os
+import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 
 import jax
-import msgspec
-import numpy as np
-import xxhash
 from jax.sharding import Sharding
+from msgspec.structs import replace
 
 from pathwaysutils import threads
 from pathwaysutils._private import shards
 from pathwaysutils.elastic.backend import Cost, Offer
+from pathwaysutils.elastic.reserves import Copy, Reserves, give
 from pathwaysutils.errors import CheckpointError
 from pathwaysutils.state import arrays
 from pathwaysutils.state.fetch import Reader, as_bytes
@@ -22,18 +20,23 @@ from pathwaysutils.state.tree import Tree
 from pathwaysutils.wire.channel import Channel, RefusedError
 from pathwaysutils.wire.control import Address
 from pathwaysutils.wire.holders import Found, Pins, complete_snapshots
-from pathwaysutils.wire.requests import Commit, Done, ExpectSaves, Holding, Kept, Pin, Put, Save, Shelf, Take, Version
+from pathwaysutils.wire.requests import Commit, Done, ExpectSaves, Holding, Kept, Pin, Put, Save, Shelf, Version
 from pathwaysutils.worker.generation import Generation
 
 Inventories = list[tuple[Address, list[Holding]]]
+
+# JAX copies on threads or engines of its own, where we cannot time it. Memory and PCIe both do about this much.
+_COPIED_BYTES_A_SECOND = 1e10
 
 
 class AgentKeeper:
     """Serves one attempt."""
 
-    def __init__(self, shelf: Shelf, generation: Generation, agents: Sequence[Address], saved: set[str]) -> None:
+    def __init__(
+        self, shelf: Shelf, generation: Generation, agents: Sequence[Address], reserves: Reserves, saved: set[str]
+    ) -> None:
         """`saved`, which all keepers share, has the stores whose newest snapshots are on disk."""
-        self._saved = saved
+        self._reserves, self._saved = reserves, saved
         self._shelf, self._generation, self._agents = shelf, generation, agents
         self._seat, self._assignment = generation.seat, generation.link.assignment
         self._lane = threads.Lane()
@@ -43,14 +46,12 @@ class AgentKeeper:
         self._current: tuple[Version, tuple[Address, ...]] | None = None
 
     def find(self) -> list[Version]:
-        def take_stock() -> Inventories:
-            with self._pin([self._assignment.address, *self._seat.consult]) as pins:
-                return list(pins.inventories.items())
-
-        mine = self._generation.wait(threads.submit(take_stock))
-        everyone = self._generation.wait(self._generation.gather("restore", mine, Inventories))
-        inventories = {address: holdings for each in everyone for address, holdings in each}
-        self._found = {found.version: found for found in complete_snapshots(inventories)}
+        found, newest = self._take_stock()
+        if newest and not (found and found[0].version == newest):
+            self._generation.wait(self._reserves.fall_back(self._shelf))
+            found, _ = self._take_stock()
+        self._reserves.forget_fallback(self._shelf)
+        self._found = {each.version: each for each in found}
         return list(self._found)
 
     def load(self, version: Version, tree: Tree, shardings: Sequence[Sharding]) -> tuple[list[jax.Array], bytes]:
@@ -77,25 +78,24 @@ class AgentKeeper:
         return values, reader.extra
 
     def snapshot(self, offer: Offer, tree: Tree, save: bool) -> Future[Cost]:
-        seat = self._seat
         self._saved.discard(self._shelf.directory)
+        cut, began = self._cut(offer, tree), time.thread_time()
+        duties = cut.layout.duties(self._seat.rank, cut.next_is_whole())
+        copy = self._copy(offer, cut, duties)
+        copied = sum(cut.part_bytes[part] for part in duties)
+        seconds = time.thread_time() - began + copied / _COPIED_BYTES_A_SECOND
+        if cut.allows_reserves:
+            self._reserves.add(copy)
+        commit = Commit(self._shelf.directory, copy.header.version, cut.is_everywhere, frozenset(self._saved))
+        cost = Cost(seconds, 0, seconds if cut.allows_reserves else None)
+        return self._lane.submit(self._deposit, copy, commit, duties, save, cost)
 
-        def ranks_of(sharding: Sharding, device: jax.Device) -> Sequence[int]:
-            # Every worker has its own copy of an array that is not on the mesh, such as a step counter.
-            return range(seat.size) if sharding.is_fully_addressable else [device.process_index]
+    def reserve(self, offer: Offer, tree: Tree) -> None:
+        if (cut := self._cut(offer, tree)).allows_reserves:
+            self._reserves.add(self._copy(offer, cut, cut.layout.duties(self._seat.rank)))
 
-        cut = self._cuts.get(seat.generation, tree, offer.leaves, seat.size, ranks_of)
-        began = time.thread_time()
-        duties = cut.layout.duties(seat.rank, cut.next_is_whole())
-        pieces = {part: cut.shards(offer.leaves, part, lambda _: True) for part in duties}
-        copies = {
-            part: shards.copy(each, arrays.host_memory_of(list(map(shards.device_of, each))))
-            for part, each in pieces.items()
-        }
-        version = Version(seat.generation, offer.step)
-        header = Put(self._shelf, version, 0, len(cut.layout.used_parts()), 0, 0, cut.encoded_layout, offer.extra)
-        commit = Commit(self._shelf.directory, version, cut.is_everywhere, frozenset(self._saved))
-        return self._lane.submit(self._deposit, header, commit, duties, copies, save, time.thread_time() - began)
+    def finished_everywhere(self, step: int) -> None:
+        self._reserves.drop(self._shelf, step, is_committed=False)
 
     def save(self, required: bool) -> None:
         def ask() -> str | None:
@@ -115,42 +115,64 @@ class AgentKeeper:
         if self._seat.rank == 0:
             threads.submit(lambda: self._generation.connect(self._seat.saver).ask(ExpectSaves(), Done))
 
-    def _deposit(
-        self,
-        header: Put,
-        commit: Commit,
-        duties: dict[int, tuple[int, ...]],
-        copies: dict[int, list[jax.Array]],
-        save: bool,
-        spent: float,
-    ) -> Cost:
+    def _take_stock(self) -> tuple[list[Found], Version | None]:
+        """The complete snapshots, and the newest of which there is any part."""
+
+        def ask_agents() -> Inventories:
+            with self._pin([self._assignment.address, *self._seat.consult]) as pins:
+                return list(pins.inventories.items())
+
+        mine = self._generation.wait(threads.submit(ask_agents))
+        everyone = self._generation.wait(self._generation.gather("restore", mine, Inventories))
+        inventories = {address: holdings for each in everyone for address, holdings in each}
+        versions = [each.version for holdings in inventories.values() for each in holdings]
+        return complete_snapshots(inventories), max(versions, default=None)
+
+    def _cut(self, offer: Offer, tree: Tree) -> arrays.Cut:
+        seat = self._seat
+
+        def ranks_of(sharding: Sharding, device: jax.Device) -> Sequence[int]:
+            # Every worker has its own copy of an array that is not on the mesh, such as a step counter.
+            return range(seat.size) if sharding.is_fully_addressable else [device.process_index]
+
+        return self._cuts.get(seat.generation, tree, offer.leaves, seat.size, ranks_of)
+
+    def _copy(self, offer: Offer, cut: arrays.Cut, parts: Iterable[int]) -> Copy:
+        pieces = {part: cut.shards(offer.leaves, part, lambda _: True) for part in parts}
+        version, part_count = Version(self._seat.generation, offer.step), len(cut.layout.used_parts())
+        return Copy(
+            Put(self._shelf, version, 0, part_count, 0, None, cut.encoded_layout, offer.extra),
+            {
+                part: shards.copy(each, arrays.host_memory_of(list(map(shards.device_of, each))))
+                for part, each in pieces.items()
+            },
+        )
+
+    def _deposit(self, copy: Copy, commit: Commit, duties: dict[int, tuple[int, ...]], save: bool, cost: Cost) -> Cost:
         # Only a step that succeeded may reach an agent: a snapshot of which every part is held gets restored.
-        jax.block_until_ready([each[:1] for each in copies.values()])
-        began, working = time.monotonic(), time.thread_time()
-        for part, keepers in duties.items():
-            pieces = [np.ascontiguousarray(copy) for copy in copies.pop(part)]
-            checksum = xxhash.xxh3_64()
-            for piece in pieces:
-                checksum.update(as_bytes(piece))
-            size = sum(piece.nbytes for piece in pieces)
-            put = msgspec.structs.replace(header, part=part, size=size, checksum=checksum.intdigest())
-            spent += sum(self._hand_over(put, pieces, rank).seconds for rank in keepers)
+        jax.block_until_ready([each[:1] for each in copy.parts.values()])
         # Processor time, since on a busy machine the rest is waiting.
-        spent += time.thread_time() - working
+        began, spent = time.monotonic(), cost.seconds - time.thread_time()
+        for part, keepers in duties.items():
+            put, pieces = copy.ready(part)
+            kept = give(self._own_agent, put, pieces)
+            spent += kept.seconds
+            for rank in set(keepers) - {self._seat.rank}:
+                checked = replace(put, checksum=kept.checksum)
+                spent += self._channel(self._agents[rank]).ask(checked, Kept, list(map(as_bytes, pieces))).seconds
+        spent += time.thread_time()
         self._generation.gather(f"commit:{self._shelf.name}", None, None).result()
-        self._channel(self._assignment.address).ask(commit, Done)
-        self._current = header.version, tuple(self._agents)
-        self._generation.link.report(now=False, committed=header.version.step)
+        self._own_agent.ask(commit, Done)
+        self._reserves.drop(self._shelf, copy.step, is_committed=True)
+        self._current = commit.version, tuple(self._agents)
+        self._generation.link.report(now=False, committed=copy.step)
         if save and self._seat.rank == 0:
             self._channel(self._seat.saver).ask(Save(self._shelf, *self._current), Done)
-        return Cost(spent, time.monotonic() - began)
+        return Cost(spent, time.monotonic() - began, cost.reserve_seconds)
 
-    def _hand_over(self, put: Put, pieces: Sequence[np.ndarray], rank: int) -> Kept:
-        channel = self._channel(self._agents[rank])
-        if rank == self._seat.rank:
-            with contextlib.suppress(RefusedError):  # Not every sandbox lets the agent read our memory.
-                return channel.ask(Take(put, os.getpid(), [(each.ctypes.data, each.nbytes) for each in pieces]), Kept)
-        return channel.ask(put, Kept, list(map(as_bytes, pieces)))
+    @functools.cached_property
+    def _own_agent(self) -> Channel:
+        return Channel.connect(self._assignment.address, self._assignment.launch.token)
 
     def _pin(self, addresses: Sequence[Address], version: Version | None = None) -> Pins:
         return Pins(addresses, self._assignment.launch.token, Pin(self._shelf.directory, version))

@@ -56,6 +56,17 @@ class Cost:
 
     seconds: float
     duration: float
+    # What a reserve would have taken, if the state allows them.
+    reserve_seconds: float | None = None
+
+
+@dataclass(frozen=True)
+class FailureRates:
+    """The run's failures a second so far."""
+
+    all: float
+    # Those that took the workers' reserves with them.
+    deep: float
 
 
 class Keeper(Protocol):
@@ -68,6 +79,11 @@ class Keeper(Protocol):
 
     def snapshot(self, offer: Offer, tree: Tree, save: bool) -> Future[Cost]:
         """Returns once the copies are queued, and resolves once the step is committed. `save` saves it later."""
+
+    def reserve(self, offer: Offer, tree: Tree) -> None:
+        """Queues a cheaper snapshot, which is never committed and serves only if most workers live."""
+
+    def finished_everywhere(self, step: int) -> None: ...
 
     def save(self, required: bool) -> None:
         """Returns when the snapshot last loaded or taken is on disk."""
@@ -82,8 +98,7 @@ class Team(Protocol):
     def is_leader(self) -> bool: ...
 
     @property
-    def failures_a_second(self) -> float:
-        """The mean so far."""
+    def failure_rates(self) -> FailureRates: ...
 
     def wait(self, future: Future[T]) -> T:
         """Raises `Interrupted` if the attempt ends first."""

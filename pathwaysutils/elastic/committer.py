@@ -39,6 +39,7 @@ class Schedule:
     snapshot_every: int | None
     saved_at: float = field(default_factory=time.monotonic)
     costs: pacing.Costs = field(default_factory=pacing.Costs)
+    cores: pacing.Cores = field(default_factory=pacing.Cores)
 
 
 class Committer:
@@ -60,6 +61,7 @@ class Committer:
         self._votes: Future[list[Vote]] | None = None
         self._lane = threads.Lane()
         self._countdown = self._stride = 1
+        self._reserve_every = self._since_copy = 0
         self._last_leaves: Sequence[int] = ()
         self._by_size = sorted(range(len(template.tree.leaves)), key=lambda index: template.tree.leaves[index].nbytes)
         self._snapshot_at = self._finished_at = time.monotonic()
@@ -87,11 +89,14 @@ class Committer:
         is_required = step in schedule.required
         is_due = _crosses(schedule.every_steps, previous, step)
         is_asked_for = _crosses(schedule.snapshot_every, previous, step)
-        self._countdown -= 1
+        self._countdown, self._since_copy = self._countdown - 1, self._since_copy + 1
         if self._countdown > 0 and not (is_required or is_due or is_asked_for):
+            self._reserve_if_due()
             return
 
         plan = pacing.tally(self._team.wait(self._votes)) if self._votes else Vote(step)
+        self._keeper.finished_everywhere(plan.step)
+        self._reserve_every = plan.reserve_every if schedule.snapshot_every is None else 0
         wants_snapshot = plan.snapshot and (schedule.snapshot_every is None or self._taking is None)
         if is_due or plan.save or is_required or plan.leave or is_asked_for or wants_snapshot:
             self._snapshot(save=(is_due or plan.save) and not is_required)
@@ -99,6 +104,7 @@ class Committer:
             self._save(required=True)
         if plan.leave:
             raise Resize
+        self._reserve_if_due()
         commits, self._countdown, self._stride = self._stride - self._countdown, plan.stride, plan.stride
         self._votes = self._lane.submit(self._vote, self._marker(leaves), step, commits, self._votes is None)
 
@@ -141,11 +147,16 @@ class Committer:
             self._team.wait(self._taking)
         offer, self._offer = self._offer, None
         if offer:
-            self._snapshot_at = time.monotonic()
+            self._snapshot_at, self._since_copy = time.monotonic(), 0
             self._taking = self._keeper.snapshot(offer, self._template.tree, save)
             self._taking.add_done_callback(self._schedule.costs.add)
         if save:
             self._schedule.saved_at = time.monotonic()
+
+    def _reserve_if_due(self) -> None:
+        if self._offer and 0 < self._reserve_every <= self._since_copy:
+            self._keeper.reserve(self._offer, self._template.tree)
+            self._since_copy = 0
 
     def _save(self, required: bool) -> None:
         self.settle()
@@ -175,19 +186,20 @@ class Committer:
         self._team.finished(step)
         now, schedule = time.monotonic(), self._schedule
         step_seconds, self._finished_at = (now - self._finished_at) / commits, now
-        spacing = schedule.costs.spacing(self._team.failures_a_second)
+        spacing = schedule.costs.spacing(self._team.failure_rates, schedule.cores.share())
         if spacing is None:
             is_time = self._taking is None or self._taking.done()
         else:
-            is_time = now + self._stride * step_seconds >= self._snapshot_at + spacing
+            is_time = now + self._stride * step_seconds >= self._snapshot_at + spacing.snapshots
         save_in = schedule.saved_at + (schedule.every_seconds or float("inf")) - now
         if not self._expects_saves and schedule.every_steps:
             save_in_steps = -step % schedule.every_steps * step_seconds
             self._expects_saves = not is_first and save_in_steps < _WRITER_LEAD_SECONDS
             if self._expects_saves:
                 self._keeper.expect_saves()
-        stride = 1 if is_first else pacing.stride_for(step_seconds)
-        vote = Vote(step, stride, is_time, save_in <= 0, self._team.should_leave())
+        stride = 1 if is_first else pacing.stride_for(step_seconds, spacing)
+        reserve_every = pacing.commits_in(spacing.reserves, step_seconds) if spacing and spacing.reserves else 0
+        vote = Vote(step, stride, is_time, save_in <= 0, self._team.should_leave(), reserve_every)
         return self._team.gather(f"vote:{schedule.shelf.name}", vote, Vote).result()
 
 

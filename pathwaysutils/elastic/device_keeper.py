@@ -99,6 +99,12 @@ class DeviceKeeper:
         self._taking = threads.submit(self._commit, snapshot, shardings, whole, save, time.monotonic() - began)
         return self._taking
 
+    def reserve(self, offer: Offer, tree: Tree) -> None:
+        """A snapshot here is no more than that."""
+
+    def finished_everywhere(self, step: int) -> None:
+        pass
+
     def save(self, required: bool) -> None:
         if self._current:
             self._queue_save(*self._current, required, skippable=False).result()

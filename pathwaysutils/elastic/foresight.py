@@ -3,11 +3,11 @@
 import functools
 import os
 import pickle
-import queue
 import sys
 import threading
 import time
 import types
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -16,11 +16,12 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, Sharding
 
 from pathwaysutils import threads
+from pathwaysutils.elastic.growth import Growth
 from pathwaysutils.elastic.programs import Program, Programs, best_effort
 from pathwaysutils.elastic.sharding import is_rule
 from pathwaysutils.elastic.signature import AnyMesh, Argument, Hint, MeshShape, Signature
 from pathwaysutils.elastic.template import template_of
-from pathwaysutils.elastic.understudies import Understudies, places_after_a_loss
+from pathwaysutils.elastic.understudies import Start, Understudies, is_on_cpu, places_after_a_loss
 from pathwaysutils.elastic.view import AXES, Trace, tracing
 from pathwaysutils.wire.control import Address, Place
 from pathwaysutils.worker.generation import Generation
@@ -39,15 +40,16 @@ _RECIPES = "recipes"
 
 class Foresight:
     def __init__(self, link: Link) -> None:
-        self.programs = Programs(link, on_use=lambda *call: self._later(self._prepare_for_a_loss, *call))
+        self.programs = Programs(link, on_use=self._on_use)
         self.understudies = Understudies(link.assignment)
         self._link, self._library = link, self.programs.library
         self._inits: set[Callable[[], Any]] = set()
         self._hints: dict[Any, Hint] = {}
         self._hinted: set[Any] = set()
-        self._chores: queue.SimpleQueue[tuple[Generation, float, Callable[[], None]]] = queue.SimpleQueue()
-        threads.start(self._do_chores)
-        threads.start(self._load_for_growth)
+        # One for each delay, so that no chore waits behind one that is due later.
+        self._lanes: dict[float, threads.Lane] = defaultdict(threads.Lane)
+        self._working = threading.Lock()
+        Growth(link, self.programs, self.understudies)
 
     def forget_hints(self) -> None:
         self._hints, self._hinted = {}, set()
@@ -89,6 +91,30 @@ class Foresight:
         if isinstance(sharding, NamedSharding):
             self._hints[Argument.on(leaf, MeshShape.of(sharding.mesh), sharding.spec, None).hint_key] = hint
 
+    def _on_use(self, function: "ElasticJit", called: Signature, mesh: Mesh) -> None:
+        if called.slice_count < self._link.assignment.launch.slice_count:
+            self._later(self._prepare_to_grow, function, called, mesh)
+            self._later(self._prepare_for_a_loss, function, called, mesh, seconds=_SHORT_GENERATION_SECONDS)
+        else:
+            self._later(self._prepare_for_a_loss, function, called, mesh)
+
+    def _prepare_to_grow(self, generation: Generation, function: "ElasticJit", called: Signature, mesh: Mesh) -> None:
+        self._publish_recipes()
+        assignment, demand = self._link.assignment, self._link.status.demand
+        larger = range(called.slice_count + 1, assignment.launch.slice_count + 1)
+        if not (demand and (count := next((each for each in larger if demand.largest_fit(each) == each), 0))):
+            return
+        abstract = mesh.abstract_mesh.update((count, mesh.shape["device"]))
+        target = called.resized(abstract, self._hints)
+        program = self.programs.trace_ahead(function, target, abstract)[0]
+        self._publish_recipes()
+        # Compiling needs the devices, and only a CPU's can be made up.
+        if program and generation.seat.rank == 0 and is_on_cpu() and self._library.get(program.digest) is None:
+            start = Start(assignment, Place(0, 0, count))
+            start.build()
+            concrete = Mesh(np.array(start.devices).reshape(count, -1), mesh.axis_names, mesh.axis_types)
+            self._compile(program, self.programs.lower_ahead(function, target, concrete)[0])
+
     def _prepare_for_a_loss(
         self, generation: Generation, function: "ElasticJit", called: Signature, mesh: Mesh
     ) -> None:
@@ -103,32 +129,18 @@ class Foresight:
         if program and count == called.slice_count - 1:
             threads.start(self._load_for_a_loss, generation, program)
         if program and generation.seat.rank == 0 and self._library.get(program.digest) is None:
-            lowered = lowered or self.programs.lower_ahead(function, target, smaller)[0]
-            threads.submit(_gently, self.programs.compile_ahead, program, lowered).result()
+            self._compile(program, lowered or self.programs.lower_ahead(function, target, smaller)[0])
+
+    def _compile(self, program: Program, lowered: Any) -> None:
+        threads.submit(_gently, self.programs.compile_ahead, program, lowered).result()
 
     def _load_for_a_loss(self, generation: Generation, program: Program) -> None:
-        is_short = generation.seat.size < self._link.assignment.launch.slice_count
-        self._link.wait_until(lambda: generation.has_ended, _SHORT_GENERATION_SECONDS * is_short)
         while not (content := self._library.get(program.digest, from_peers=False)) and not generation.has_ended:
             time.sleep(_POLL_SECONDS)  # The leader is compiling it.
         for place in places_after_a_loss(generation.seat.place):
             if content and not generation.has_ended:
-                self._load(place, program, content)
-
-    def _load_for_growth(self) -> None:
-        link = self._link
-        while True:
-            link.wait_until(lambda: link.orders.upcoming not in (None, link.status.loaded_for))
-            if place := link.orders.upcoming:
                 with best_effort():
-                    for _, called, program in self.programs.known():
-                        if called.slice_count == place.size and (content := self._library.get(program.digest)):
-                            self._load(place, program, content)
-                link.report(loaded_for=place)
-
-    def _load(self, place: Place, program: Program, content: bytes) -> None:
-        with best_effort():
-            self.understudies.load(place, program.digest, functools.partial(program.load, content))
+                    self.understudies.load(place, program.digest, functools.partial(program.load, content))
 
     def _publish_recipes(self) -> None:
         recipes = []
@@ -137,19 +149,15 @@ class Foresight:
                 recipes.append(pickle.dumps(recipe))
         self._library.put(_RECIPES, pickle.dumps(recipes))
 
-    def _later(self, chore: Callable[..., None], *arguments: Any) -> None:
+    def _later(self, chore: Callable[..., None], *arguments: Any, seconds: float = _SETTLE_SECONDS) -> None:
         if generation := self.programs.generation:
-            not_before = time.monotonic() + _SETTLE_SECONDS
-            self._chores.put((generation, not_before, functools.partial(chore, generation, *arguments)))
+            self._lanes[seconds].submit(self._do, time.monotonic() + seconds, generation, chore, arguments)
 
-    def _do_chores(self) -> None:
-        while True:
-            generation, not_before, chore = self._chores.get()
-            time.sleep(max(0, not_before - time.monotonic()))
+    def _do(self, due_at: float, generation: Generation, chore: Callable[..., None], arguments: Any) -> None:
+        self._link.wait_until(lambda: generation.has_ended, max(0, due_at - time.monotonic()))
+        with self._working, best_effort():
             if not generation.has_ended and self._link.is_training:
-                with best_effort():
-                    chore()
-            del generation, chore
+                chore(generation, *arguments)
 
 
 def _batch_on(size_on: Callable[[AnyMesh], int], rest: tuple[int, ...], spec: Any, mesh: AnyMesh) -> Any:

@@ -17,9 +17,10 @@ from pathwaysutils import threads
 from pathwaysutils._private import compilation, executables, runtime
 from pathwaysutils.elastic import elastic
 from pathwaysutils.elastic.agent_keeper import AgentKeeper
-from pathwaysutils.elastic.backend import Resize, Skipped, Verdict
+from pathwaysutils.elastic.backend import FailureRates, Resize, Skipped, Verdict
 from pathwaysutils.elastic.foresight import Foresight
 from pathwaysutils.elastic.programs import Programs
+from pathwaysutils.elastic.reserves import Reserves
 from pathwaysutils.elastic.understudies import Start
 from pathwaysutils.elastic.view import View
 from pathwaysutils.errors import MismatchedReadsError, ScaleUpSignalError
@@ -37,6 +38,8 @@ T = TypeVar("T")
 _NETWORK_ERROR = re.compile(r"gloo|nccl|DATA_LOSS", re.IGNORECASE)
 # Freeing the last runtime waits this long, so that it does not slow the first steps of the next.
 _RETIRE_AFTER_SECONDS = 1.5
+# A device that has failed may never give up its copies.
+_HAND_OVER_SECONDS = 10
 
 
 @functools.cache
@@ -54,6 +57,7 @@ class MultiProcess:
         self.programs: Programs = self.foresight.programs
         self.generation: Generation | None = None
         self.agents: list[Address] = []
+        self.reserves = Reserves(link.assignment)
         self.saved_stores: set[str] = set()
         self._runtime: runtime.Runtime | None = None
         self._view: View | None = None
@@ -141,13 +145,15 @@ class MultiProcess:
             )
             self.generation = generation = Generation(link, seat)
             understudies = self.foresight.understudies.take(seat.generation)
-            start = understudies.get(seat.place) or Start(link.assignment, seat.place)
-            connecting = threads.submit(start.connect, seat)
-            me = link.assignment.slice, link.assignment.address, seat.place in understudies
-            members = generation.wait(generation.gather("join", me, tuple[int, Address, bool]))
-            generation.wait(connecting)
+            built = understudies.get(seat.place)
+            me = link.assignment.slice, link.assignment.address, built.stamp if built else None
+            members = generation.wait(generation.gather("join", me, tuple[int, Address, int | None]))
+            use_built = {stamp for _, _, stamp in members} == {built.stamp} if built else False
+            start = built if built and use_built else Start(link.assignment, seat.place)
+            if not start.is_connected:
+                generation.wait(threads.submit(start.connect, seat.leader))
             link.members, self.agents = tuple(each[0] for each in members), [each[1] for each in members]
-            self._replace_runtime(start, seat, all(each[2] for each in members), understudies)
+            self._replace_runtime(start, understudies)
             self._view = View(seat.generation, frozenset(link.members), elastic.get_slice_to_devices(jax.devices()))
             if seat.rank == 0:
                 link.record(Joined(generation=seat.generation))
@@ -159,17 +165,18 @@ class MultiProcess:
         """A GPU runtime's memory, NCCL communicators and stuck collectives are only sure to go with its process."""
         generation = self.generation
         if generation and self._view and self._view.devices[0].platform != "cpu":
+            self.link.wait_for(self.reserves.fall_back(), _HAND_OVER_SECONDS)
             self.link.report(phase=Phase.WAITING, needs_restart="a GPU worker serves one generation")
             self.link.wait_until(lambda: False)
 
-    def _replace_runtime(self, start: Start, seat: Seat, use_built: bool, understudies: object) -> None:
+    def _replace_runtime(self, start: Start, understudies: object) -> None:
         # Freeing the old executables takes a while too, so they are kept until the old runtime goes.
         old, remains, self._view = self._runtime, [self._view, understudies], None
-        self.programs.leave(start.executables if use_built else {})
+        self.programs.leave(start.executables)
         self.foresight.forget_hints()
-        executables.enter(seat.generation)
+        executables.enter(start.stamp)
         self._runtime = start.runtime
-        self._runtime.install(use_built)
+        self._runtime.install()
         if old:
             threads.start(_retire, old, remains)
         self._runtime.start()
@@ -180,6 +187,7 @@ class MultiProcess:
     def _on_generation_end(self, ended: int) -> None:
         generation, current = self.generation, self._runtime
         if generation and generation.seat.generation <= ended:
+            self.reserves.hand_over()
             generation.cut()
             # In the moment before it, the runtime was still the last generation's, which may be cut again.
             if current:
@@ -221,9 +229,10 @@ class _Call:
         return self._generation.seat.rank == 0
 
     @property
-    def failures_a_second(self) -> float:
+    def failure_rates(self) -> FailureRates:
         seat = self._generation.seat
-        return seat.run_failures / (seat.run_seconds + time.monotonic() - self._seated_at)
+        seconds = seat.run_seconds + time.monotonic() - self._seated_at
+        return FailureRates(seat.run_failures / seconds, seat.run_deep_failures / seconds)
 
     def begin(self, timeout: float | None) -> "_Call | Skipped":
         link = self._link
@@ -271,6 +280,7 @@ class _Call:
             link.abandoned |= {each for each in threading.enumerate() if not each.daemon} - self._threads_before
         self._attempt = None
         link.report(phase=Phase.RECOVERING)
+        link.wait_for(self._backend.reserves.hand_over(), _HAND_OVER_SECONDS)
         return verdict
 
     def finish(self, result: Any) -> None:
@@ -307,7 +317,8 @@ class _Call:
             self._link.record(event)
 
     def keeper(self, shelf: Shelf) -> AgentKeeper:
-        return AgentKeeper(shelf, self._generation, self._backend.agents, self._backend.saved_stores)
+        backend = self._backend
+        return AgentKeeper(shelf, self._generation, backend.agents, backend.reserves, backend.saved_stores)
 
     @property
     def _generation(self) -> Generation:

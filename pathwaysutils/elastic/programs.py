@@ -16,7 +16,7 @@ import time
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -41,6 +41,7 @@ logger = logging.getLogger(__name__)
 
 # How long, beyond its own time for tracing, a worker waits for the leader to begin compiling the same program.
 _LEADER_SECONDS = 2
+_POLL_SECONDS = 0.02
 _MOST_SIGNATURES = 64
 
 
@@ -50,9 +51,10 @@ class Program:
     in_tree: Any
     out_tree: Any
     is_confirmed: bool
+    tracing_seconds: float = 0
 
-    def load(self, content: bytes, devices: Sequence[jax.Device], generation: int) -> Any:
-        return executables.load(content, self.in_tree, self.out_tree, devices, generation)
+    def load(self, content: bytes, devices: Sequence[jax.Device], stamp: int | None = None) -> Any:
+        return executables.load(content, self.in_tree, self.out_tree, devices, stamp)
 
 
 class Programs:
@@ -83,14 +85,19 @@ class Programs:
         functions = list(self.functions.items())
         return [(name, *each) for name, function in functions for each in self._known.get(function, {}).items()]
 
-    def is_confirmed(self, program: Program) -> bool:
-        return program.is_confirmed or self.library.get(f"confirmed/{program.digest}") is not None
+    def is_confirmed(self, program: Program, from_peers: bool = True) -> bool:
+        return program.is_confirmed or self.library.get(f"confirmed/{program.digest}", from_peers) is not None
+
+    def compiled(self, digest: str) -> bytes | None:
+        """Waits if this worker is compiling it."""
+        with self._compiling[digest]:
+            return self.library.get(digest)
 
     def executable(self, function: "ElasticJit", called: Signature, mesh: Mesh) -> Callable[..., Any]:
         generation, began = self.generation, time.monotonic()
         assert generation is not None
         program, executable, from_scratch = self._known.get(function, {}).get(called), None, False
-        if program and self.is_confirmed(program):
+        if program and (self.is_confirmed(program) or self._leader_confirms(generation, program)):
             executable = self._load(program, mesh)
         if executable is None:
             trace = Trace(mesh)
@@ -98,7 +105,8 @@ class Programs:
             program = _identify(function, called, lowered, is_confirmed=True)
             if program and not trace.is_personal and function in self._known:
                 self._remember(function, called, program)
-                threads.start(self.library.put, f"confirmed/{program.digest}", b"")
+                others = self.library.peers if generation.seat.rank == 0 else ()
+                threads.start(self.library.put, f"confirmed/{program.digest}", b"", others)
             if not (executable := self._load(program, mesh) if program else None):
                 patience = _LEADER_SECONDS + time.monotonic() - began
                 compiling = threads.submit(self._compile_once, generation, program, lowered, mesh, patience)
@@ -112,10 +120,11 @@ class Programs:
     def trace_ahead(self, function: "ElasticJit", called: Signature, mesh: AnyMesh) -> tuple[Program | None, Any]:
         if called in self._known[function]:
             return self._known[function][called], None
+        began = time.monotonic()
         lowered, trace = self.lower_ahead(function, called, mesh)
         program = None if trace.is_personal else _identify(function, called, lowered, is_confirmed=False)
         if program and called not in self._known[function]:
-            self._remember(function, called, program)
+            self._remember(function, called, replace(program, tracing_seconds=time.monotonic() - began))
         return program, lowered
 
     def lower_ahead(self, function: "ElasticJit", called: Signature, mesh: AnyMesh) -> tuple[Any, Trace]:
@@ -126,6 +135,15 @@ class Programs:
     def compile_ahead(self, program: Program, lowered: Any) -> None:
         with self._compiling[program.digest]:
             self._compile(program, lowered, self.library.peers)
+
+    def _leader_confirms(self, generation: Generation, program: Program) -> bool:
+        """One trace is enough, and is quicker alone where slices share cores."""
+        deadline = time.monotonic() + program.tracing_seconds
+        while generation.seat.rank and time.monotonic() < deadline and not generation.has_ended:
+            time.sleep(_POLL_SECONDS)
+            if self.is_confirmed(program, from_peers=False):
+                return True
+        return False
 
     def _compile_once(
         self, generation: Generation, program: Program | None, lowered: Any, mesh: Mesh, patience: float
@@ -145,7 +163,7 @@ class Programs:
         while (word := self.library.get(notice, from_peers=False)) != b"done" and not generation.has_ended:
             if word is None and time.monotonic() > deadline:
                 break
-            time.sleep(0.03)
+            time.sleep(_POLL_SECONDS)
         if generation.has_ended:
             raise Interrupted
         return self._load(program, mesh) or self._compile(program, lowered, ())
@@ -155,12 +173,11 @@ class Programs:
         self._known[function] = dict(list(known.items())[-_MOST_SIGNATURES:])
 
     def _load(self, program: Program, mesh: Mesh) -> Callable[..., Any] | None:
-        assert self.generation is not None
         with best_effort():
             if ready := self._loaded_ahead.get(program.digest):
                 return ready
             if content := self.library.get(program.digest):
-                return program.load(content, list(mesh.devices.flat), self.generation.seat.generation)
+                return program.load(content, list(mesh.devices.flat))
         return None
 
     def _compile(self, program: Program, lowered: Any, share_with: Sequence[Address]) -> Any:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from pathwaysutils.elastic import compile_times, elastic
-from pathwaysutils.elastic.backend import Resize, Verdict
+from pathwaysutils.elastic.backend import FailureRates, Resize, Verdict
 from pathwaysutils.elastic.device_keeper import DeviceKeeper
 from pathwaysutils.elastic.monitor import Monitor
 from pathwaysutils.elastic.view import View
@@ -139,8 +139,8 @@ class _Call:
         self._began = time.monotonic()
 
     @property
-    def failures_a_second(self) -> float:
-        return self.failures / (time.monotonic() - self._began)
+    def failure_rates(self) -> FailureRates:
+        return FailureRates(self.failures / (time.monotonic() - self._began), 0)
 
     def begin(self, timeout: float | None) -> "_Call":
         backend, demand = self._backend, self._demand

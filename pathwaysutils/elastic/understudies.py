@@ -12,25 +12,38 @@ import jax
 
 from pathwaysutils._private.runtime import Runtime
 from pathwaysutils.wire.channel import Channel
-from pathwaysutils.wire.control import Assignment, Place, Seat
+from pathwaysutils.wire.control import Address, Assignment, Place
 from pathwaysutils.wire.requests import OpenRelay, RelayAddress, Tunnel
+
+Load = Callable[[Sequence[jax.Device], int], Any]
 
 
 class Start:
     """What a worker joins a generation with."""
 
-    def __init__(self, assignment: Assignment, place: Place) -> None:
+    def __init__(self, assignment: Assignment, place: Place, stamp: int | None = None) -> None:
+        """Only starts with the same stamp can work together. By default it is the generation's number."""
+        self.place, self.stamp = place, stamp or place.generation
         self._relay = Channel.connect(assignment.address, assignment.launch.token)
         relayed = self._relay.ask(OpenRelay(), RelayAddress).address
         verdict_seconds = 2 * assignment.launch.heartbeat_timeout
         self.runtime = Runtime(relayed, place.rank, place.size, assignment.address[0], verdict_seconds)
         self.devices: Sequence[jax.Device] = ()
         self.executables: dict[str, Any] = {}
+        self.is_connected = False
 
-    def connect(self, seat: Seat) -> None:
+    def build(self) -> None:
+        self.devices = self.runtime.build_ahead(_cpu_count())
+
+    def load(self, digest: str, load: Load) -> None:
+        if digest not in self.executables:
+            self.executables[digest] = load(self.devices, self.stamp)
+
+    def connect(self, leader: Address) -> None:
         with self._relay:
-            self._relay.send(Tunnel(seat.generation, seat.size, seat.leader))
+            self._relay.send(Tunnel(self.place.generation, self.place.size, leader, self.stamp))
         self.runtime.connect()
+        self.is_connected = True
 
 
 class Understudies:
@@ -40,16 +53,18 @@ class Understudies:
         self._past = 0
         self._loading = threading.Lock()
 
-    def load(self, place: Place, digest: str, load: Callable[[Sequence[jax.Device], int], Any]) -> None:
+    def load(self, place: Place, digest: str, load: Load) -> None:
         with self._loading:
-            if place.generation <= self._past or not _cpu_count():
+            if place.generation <= self._past or not is_on_cpu():
                 return
             if not (start := self._starts.get(place)):
                 start = Start(self._assignment, place)
-                start.devices = start.runtime.build_ahead(_cpu_count())
-                self._starts[place] = start
-            if digest not in start.executables:
-                start.executables[digest] = load(start.devices, place.generation)
+                start.build()
+                self.add(start)
+            start.load(digest, load)
+
+    def add(self, start: Start) -> None:
+        self._starts[start.place] = start
 
     def take(self, generation: int) -> dict[Place, Start]:
         """Hands over all that were made for this generation or an earlier one. It does not wait for a load."""
@@ -61,6 +76,10 @@ def places_after_a_loss(place: Place) -> list[Place]:
     """A survivor has the same rank or the one below."""
     size = place.size - 1
     return [Place(place.generation + 1, rank, size) for rank in (place.rank - 1, place.rank) if 0 <= rank < size]
+
+
+def is_on_cpu() -> bool:
+    return _cpu_count() > 0
 
 
 @functools.cache

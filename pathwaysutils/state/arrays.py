@@ -62,7 +62,9 @@ class Cut:
         self.layout = Layout.plan(tree, holders, size)
         self.encoded_layout = msgspec.msgpack.encode(self.layout)
         self.is_everywhere = all(len(ranks) == size for leaf in holders for ranks in leaf.values())
-        self._wholes = itertools.cycle([False, self.is_everywhere] + [False] * (8 * size - 2))
+        self.allows_reserves = size > 1 and not any(self.layout.parts[1::2])
+        self.part_bytes = [sum(map(self.layout.bytes_of, pieces)) for pieces in self.layout.parts]
+        self._wholes = itertools.cycle([False, self.is_everywhere] + [False] * (4 * size - 2))
 
     def next_is_whole(self) -> bool:
         """Now and then every rank keeps all of a replicated state, so that losing many at once loses little.

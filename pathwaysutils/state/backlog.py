@@ -15,13 +15,17 @@ class Backlog:
         self._record = record
         self._executor = ThreadPoolExecutor(1, "pathwaysutils-saver")
         self._skippable: dict[str, tuple[int, Future[Any]]] = {}
+        self._newest: dict[str, Future[Any]] = {}
         self._lock = threading.Lock()
+
+    def is_behind(self, directory: str) -> bool:
+        return directory in self._newest and not self._newest[directory].done()
 
     def add(self, directory: str, step: int, save: Callable[[], T], skippable: bool) -> Future[T]:
         with self._lock:
             if (waiting := self._skippable.pop(directory, None)) and waiting[1].cancel() and waiting[0] != step:
                 self._record(SaveSkipped(step=waiting[0]))
-            future = self._executor.submit(save)
+            future = self._newest[directory] = self._executor.submit(save)
             if skippable:
                 self._skippable[directory] = step, future
             return future

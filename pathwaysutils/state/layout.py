@@ -48,6 +48,9 @@ class Layout(Struct, frozen=True, array_like=True):
         duties = {2 * ((rank - 1) % size): (rank,), 2 * rank: (rank,), 2 * rank + 1: following}
         return {part: (rank,) if whole else duties[part] for part in self.used_parts() if whole or part in duties}
 
+    def bytes_of(self, piece: Piece) -> int:
+        return volume(piece.box) * self.tree.leaves[piece.leaf].numpy_dtype.itemsize
+
     def used_parts(self) -> list[int]:
         return [part for part, pieces in enumerate(self.parts) if pieces] or [0]
 

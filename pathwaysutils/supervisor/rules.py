@@ -1,11 +1,13 @@
 """The two pure functions that run a run: what happens next, and what each agent is to do now."""
 
+import zlib
+
 from msgspec.structs import replace
 
 from pathwaysutils.record.events import Event
 from pathwaysutils.supervisor import health, membership, outcome
 from pathwaysutils.supervisor.world import Generation, Slice, World
-from pathwaysutils.wire.control import Address, Blocked, Orders, Peer, Phase, Seat
+from pathwaysutils.wire.control import Address, Blocked, Cast, Orders, Peer, Phase, Place, Seat
 
 # Each agent pings this many others.
 _WATCHED = 3
@@ -37,6 +39,7 @@ def orders(world: World, now: float) -> dict[int, Orders]:
     ring = list(up.values())
     place = {index: position for position, index in enumerate(up)}
     seats = _seats(world, generation, up) if generation and not generation.lost else {}
+    cast = _cast(world, upcoming, up)
     saver = world.rescuer if world.rescuer is not None else world.saver
     shared = Orders(
         ended=world.ended_number,
@@ -69,6 +72,7 @@ def orders(world: World, now: float) -> dict[int, Orders]:
             all_healthy=each.phase is Phase.DOUBTING and is_quiet and heard_at > each.since + _DOUBT_SECONDS,
             prepare=prepare if is_waiting and index not in seats and each.status.call == world.call else (),
             upcoming=upcoming.get(index),
+            cast=cast if index in upcoming else None,
             skip=None if result is None else (each.status.call, result),
             watch=tuple(ring[(place[index] + step) % len(ring)] for step in following),
             speak=index == world.speaker,
@@ -77,6 +81,13 @@ def orders(world: World, now: float) -> dict[int, Orders]:
         )
 
     return {index: for_slice(index, each) for index, each in enumerate(world.slices) if each.host and each.host.machine}
+
+
+def _cast(world: World, places: dict[int, Place], up: dict[int, Peer]) -> Cast | None:
+    if not places or not places.keys() <= up.keys():
+        return None
+    workers = [(world.last_number, up[index].machine, world.slices[index].worker) for index in places]
+    return Cast(zlib.crc32(repr(workers).encode()) | 1 << 31, up[min(places)].address)
 
 
 def _seats(world: World, generation: Generation, up: dict[int, Peer]) -> dict[int, Seat]:
@@ -98,6 +109,7 @@ def _seats(world: World, generation: Generation, up: dict[int, Peer]) -> dict[in
             generation.highest_step,
             generation.formed_at - world.started_at,
             world.all_failures,
+            world.deep_failures,
         )
         for rank, index in enumerate(generation.members)
     }

@@ -113,7 +113,7 @@ class World:
         self.call = 0
         self.results: dict[int, bytes | None] = {}
         # In this call, and in the whole run.
-        self.failures = self.all_failures = 0
+        self.failures = self.all_failures = self.deep_failures = 0
         self.cause = ""
         self.highest_step: int | None = None
         self.last_sample: events.Progress | None = None
@@ -263,6 +263,7 @@ class World:
             self.call, self.failures, self.highest_step = event.call, 0, None
         if self.outage and self.outage.rung and not self.members():
             self.outage.rung = max(self.outage.rung, 2)
+        self.deep_failures += bool(self.outage and (self.outage.rung or 0) > 1)
         self.generation = Generation(
             event.generation, event.call, event.members, event.saver, event.at, self.highest_step
         )

@@ -71,6 +71,14 @@ class Place(Struct, frozen=True, array_like=True):
     size: int
 
 
+class Cast(Struct, frozen=True, array_like=True):
+    """The workers of a generation that has yet to form."""
+
+    # It changes when they do, and is no generation's number.
+    number: int
+    leader: Address
+
+
 class Seat(Struct, frozen=True):
     """A worker's place in a generation that has formed, and whom it works with there."""
 
@@ -86,6 +94,8 @@ class Seat(Struct, frozen=True):
     # How long the run had lasted when it formed, and with how many failures.
     run_seconds: float
     run_failures: int
+    # Those that took more than rung 1.
+    run_deep_failures: int = 0
 
     @property
     def place(self) -> Place:
@@ -112,6 +122,7 @@ class Orders(Message, frozen=True):
     prepare: tuple[int, ...] = ()
     # Its place in the larger generation that forms once all have loaded their executables for it.
     upcoming: Place | None = None
+    cast: Cast | None = None
     # A finished call that this worker missed, and its result.
     skip: tuple[int, bytes] | None = None
     watch: tuple[Peer, ...] = ()

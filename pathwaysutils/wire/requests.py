@@ -26,6 +26,8 @@ class Tunnel(Message, frozen=True):
     generation: int
     size: int
     leader: Address
+    # Workers that have connected ahead may not be those with which the generation forms.
+    stamp: int
 
 
 class OpenRelay(Message, frozen=True):
@@ -81,7 +83,8 @@ class Put(Message, frozen=True):
     part: int
     part_count: int
     size: int
-    checksum: int
+    # None between a worker and its own agent, which works it out.
+    checksum: int | None
     layout: bytes
     extra: bytes
 
@@ -98,6 +101,7 @@ class Take(Message, frozen=True):
 class Kept(Message, frozen=True):
     # The agent's processor time.
     seconds: float
+    checksum: int
 
 
 class Commit(Message, frozen=True):
@@ -116,6 +120,7 @@ class Holding(Struct, frozen=True, array_like=True):
     version: Version
     parts: frozenset[int]
     part_count: int
+    size: int
 
 
 class Pin(Message, frozen=True):

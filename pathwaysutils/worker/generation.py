@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+import time
 from collections import defaultdict
 from concurrent.futures import Future
 from typing import Any, TypeVar
@@ -23,7 +24,7 @@ _NO_CALL = 0
 
 class Generation:
     def __init__(self, link: Link, seat: Seat) -> None:
-        self.link, self.seat = link, seat
+        self.link, self.seat, self.began_at = link, seat, time.monotonic()
         self._waiting: set[int] = set()
         self._rounds: dict[tuple[int, str], itertools.count[int]] = defaultdict(itertools.count)
         self._gathering: dict[str, tuple[Future[Any], Any]] = {}

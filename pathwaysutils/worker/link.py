@@ -5,6 +5,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
@@ -73,6 +74,10 @@ class Link:
         if self._must_exit():
             raise SystemExit(HALTED)
         return value  # type: ignore[return-value]
+
+    def wait_for(self, future: Future[Any], timeout: float, unless: Callable[[], bool] = lambda: False) -> None:
+        future.add_done_callback(self.wake)
+        self.wait_until(lambda: future.done() or unless(), timeout)
 
     def wake(self, *_: object) -> None:
         with self.changed:

@@ -108,6 +108,11 @@ def test_training_goes_on_until_every_slice_has_loaded_for_the_larger_generation
     number = simulation.world.live.number
     assert simulation.world.live.members == (0, 2, 3)
     assert [simulation.orders[index].upcoming for index in range(4)] == [Place(number + 1, n, 4) for n in range(4)]
+    (first_cast,) = {simulation.orders[index].cast for index in range(4)}
+    inject(simulation, "machine", 1)
+    simulation.run(10)
+    (second_cast,) = {simulation.orders[index].cast for index in range(4)}
+    assert second_cast.number not in (first_cast.number, number + 1)
     simulation.slow_to_load.clear()
     simulation.run(2)
     assert [simulation.orders[index].seat.place for index in range(4)] == [Place(number + 1, n, 4) for n in range(4)]

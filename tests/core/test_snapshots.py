@@ -8,6 +8,8 @@ import random
 import socket
 import sys
 import threading
+import types
+from concurrent.futures import Future
 
 import msgspec
 import numpy as np
@@ -17,18 +19,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pathwaysutils import threads
-from pathwaysutils.agent import memory
+from pathwaysutils.agent import memory, saver
 from pathwaysutils.agent.server import Server
 from pathwaysutils.agent.vault import Vault
 from pathwaysutils.elastic import pacing
-from pathwaysutils.elastic.backend import Cost
+from pathwaysutils.elastic.backend import Cost, FailureRates
 from pathwaysutils.state import fetch, host_values
 from pathwaysutils.state.backlog import Backlog
 from pathwaysutils.state.layout import Layout, whole_box, within
 from pathwaysutils.state.tree import Leaf, Tree
 from pathwaysutils.wire.channel import Channel
 from pathwaysutils.wire.holders import Pins, complete_snapshots
-from pathwaysutils.wire.requests import Commit, Done, Kept, Pin, Ping, Put, Shelf, Version
+from pathwaysutils.wire.requests import Commit, Done, Kept, Pin, Ping, Put, Save, Shelf, Version
 
 TOKEN = "token"
 SHELF = Shelf("/checkpoints", 3)
@@ -166,13 +168,66 @@ def test_periodic_saves_that_fall_behind_collapse_to_the_newest_and_required_one
     assert (saved, [event.step for event in recorded]) == ([4, 6], [2, 3, 5])
 
 
+def costs_of(*costs):
+    measured = pacing.Costs()
+    for cost in costs:
+        assert measured.spacing(FailureRates(0, 0), 1) is None
+        taken = Future()
+        taken.set_result(cost)
+        measured.add(taken)
+    return measured
+
+
 def test_snapshots_keep_to_their_budget_until_failures_are_frequent():
-    costs = pacing.Costs()
-    for seconds in (5, 5, 0.5):
-        assert costs.spacing(0) is None
-        costs.add(threads.submit(Cost, seconds, 1))
-    assert costs.spacing(0) == costs.spacing(1 / 86_400) == 0.5 / pacing.BUDGET
-    assert (costs.spacing(1 / 32), costs.spacing(100)) == (4, 1)
+    costs = costs_of(Cost(5, 1), Cost(5, 1), Cost(0.5, 1))
+
+    def spacing(failures_a_second, cores=1):
+        return costs.spacing(FailureRates(failures_a_second, 0), cores)
+
+    assert spacing(0) == spacing(1 / 86_400) == pacing.Spacing(0.5 / pacing.BUDGET)
+    assert spacing(0, cores=0.5) == pacing.Spacing(1 / pacing.BUDGET)
+    assert (spacing(1 / 64), spacing(100)) == (pacing.Spacing(4), pacing.Spacing(1))
+
+
+def test_frequent_failures_bring_reserves_closer_and_only_deep_ones_snapshots():
+    costs = costs_of(*[Cost(2, 1, reserve_seconds=0.5)] * 3)
+    calm, shallow, deep = (costs.spacing(FailureRates(*each), 1) for each in [(0, 0), (1 / 64, 0), (1 / 64, 1 / 64)])
+    assert 2 / calm.snapshots + 0.5 / calm.reserves <= pacing.BUDGET
+    assert (shallow, deep) == (pacing.Spacing(calm.snapshots, 4), pacing.Spacing(8, 4))
+
+
+def test_a_spare_buffer_serves_a_part_of_another_size():
+    vault, megabyte = Vault(), 1 << 20
+
+    def buffer_for(size):
+        part = vault.new_part(Put(SHELF, Version(1, 1), 0, 1, size, None, b"", b""))
+        part.data[:] = b"x" * size
+        return part.data.obj
+
+    first = buffer_for(9 * megabyte)
+    assert buffer_for(12 * megabyte) is first
+    assert buffer_for(7 * megabyte) is first
+    assert first[9 * megabyte] == 0, "what the smaller part does not need is given back"
+    assert buffer_for(100) is not first
+
+
+def test_a_large_periodic_save_does_not_wait_behind_its_store_s_last(agents, monkeypatch):
+    reported, may_go_on = [], threading.Event()
+    monkeypatch.setattr(saver, "_MOST_WAITING_BYTES", 100)
+    monkeypatch.setattr(saver.Saver, "_write", lambda *_: may_go_on.wait() and None)
+    saving = saver.Saver(types.SimpleNamespace(launch=types.SimpleNamespace(token=TOKEN)), None, reported.append)
+
+    def save(length, wait=False):
+        layout = Layout.plan(Tree((Leaf(("w",), (length,), "int8"),)), [{((0, length),): {0}}], 1)
+        version = deposit(agents, layout, [np.zeros(length, np.int8)])
+        return version.step, saving.save(Save(SHELF, version, (agents[0],), wait=wait))
+
+    (_, running), (_, required) = save(200, wait=True), save(200, wait=True)
+    (skipped, large), (_, small) = save(200), save(50)
+    assert [each.done() for each in (running, required, large, small)] == [False, False, True, False]
+    may_go_on.set()
+    assert small.result() is None
+    assert [event.step for event in reported] == [skipped]
 
 
 def test_a_peer_without_the_token_gets_nothing(agents):
