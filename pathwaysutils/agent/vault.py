@@ -83,6 +83,7 @@ class Vault:
     def commit(self, request: Commit) -> None:
         directory, version = request.directory, request.version
         with self._lock:
+            self._spare.clear()  # What this commit frees is enough for the next snapshot.
             past = sorted(key for key in self._snapshots if key[0] == directory and key[1] <= version)
             whole = [key for key in past if request.keep_whole and self._is_whole(key)]
             finished = [key for key in self._snapshots if key[0] in request.saved]

@@ -9,6 +9,7 @@ import socket
 import sys
 import threading
 import types
+import weakref
 from concurrent.futures import Future
 
 import msgspec
@@ -209,6 +210,26 @@ def test_a_spare_buffer_serves_a_part_of_another_size():
     assert buffer_for(7 * megabyte) is first
     assert first[9 * megabyte] == 0, "what the smaller part does not need is given back"
     assert buffer_for(100) is not first
+
+
+def test_buffers_that_a_save_kept_are_given_back():
+    vault, buffers = Vault(), weakref.WeakSet()
+
+    def snapshot(step):
+        part = vault.new_part(Put(SHELF, Version(1, step), 0, 1, 100, None, b"", b""))
+        buffers.add(part.data.obj)
+        vault.keep(part)
+        del part
+        vault.commit(Commit(SHELF.directory, Version(1, step), False, frozenset()))
+
+    snapshot(1)
+    saving = vault.pin(SHELF.directory, None)
+    snapshot(2)
+    snapshot(3)
+    assert len(buffers) == 3
+    del saving
+    snapshot(4)
+    assert len(buffers) == 2
 
 
 def test_a_large_periodic_save_does_not_wait_behind_its_store_s_last(agents, monkeypatch):
