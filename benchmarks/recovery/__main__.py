@@ -107,16 +107,18 @@ class Comparison:
         _table(["Step time", "Ours, s", "Plain JAX, s", "Ratio", "Lower quartile of turns", "Upper"], rows)
 
     def goodput(self) -> None:
+        kills = {"no faults": 0, "a kill every 60 s": 1, "a kill every 15 s": 4}
         arms = {
-            "no faults": self.arm("ours_goodput", seconds=60, kills=0),
-            "a kill every 60 s": self.arm("ours_goodput", seconds=60, kills=1),
-            "a kill every 15 s": self.arm("ours_goodput", seconds=60, kills=4),
+            f"{name}, {jax}": self.arm("ours_goodput", jax, seconds=60, kills=count)
+            for jax in self.pythons
+            for name, count in kills.items()
         }
-        rate = {arm: 60 / each["step"][0] for arm, each in self.measure("goodput", arms, rounds=1).items()}
-        _table(
-            [self.last, "Steps a minute", "Against no faults"],
-            [[arm, value, value / rate["no faults"]] for arm, value in rate.items()],
-        )
+        rates = {arm: 60 / np.array(each["step"]) for arm, each in self.measure("goodput", arms, rounds=2).items()}
+        rows = []
+        for jax, name in itertools.product(self.pythons, kills):
+            rate = rates[f"{name}, {jax}"]
+            rows.append([f"{name}, {jax}", *rate, rate.mean() / rates[f"no faults, {jax}"].mean()])
+        _table(["Steps a minute", "First round", "Second", "Against no faults"], rows)
 
     def wide(self) -> None:
         rows = []
@@ -125,21 +127,14 @@ class Comparison:
             arms = {name: self.arm(name, **flags) for name in ("ours", "restart")}
             found = self.measure(f"wide-{workload}-{slices}", arms, rounds=1)
             ours, restart = ({key: statistics.median(values) for key, values in found[arm].items()} for arm in arms)
-            memory = ours["agent_bytes"] / 1e6
-            rows.append(
-                [
-                    f"{workload}, {slices} slices",
-                    ours["lost"],
-                    restart["lost"],
-                    ours["repeated"],
-                    ours["restore"],
-                    restart["restore"],
-                    memory,
-                ]
-            )
-        _table(
-            [self.last, "Ours, s", "Restart, s", "Steps repeated", "Our restore, s", "Orbax's, s", "Agent, MB"], rows
-        )
+            times = ours["lost"], ours["first_lost"], restart["lost"]
+            rows.append([f"{workload}, {slices} slices", *times, ours["repeated"], ours["restore"], restart["restore"]])
+        header = ["Ours, s", "Of the first kill", "Restart, s", "Steps repeated", "Our restore, s", "Orbax's, s"]
+        _table([self.last, *header], rows)
+
+    def memory(self) -> None:
+        found = self.measure_alone("ours_memory", self.last, workload="1GB-fsdp")
+        _table([self.last, "Agent's peak, MB", "Worker's"], [[name, *values] for name, values in found.items()])
 
     def resizes(self) -> None:
         for jax in self.pythons:
@@ -191,7 +186,7 @@ def _plot(lost: Mapping[str, list[float]], path: Path) -> None:
 
 
 def main() -> None:
-    parts = ("recovery", "overhead", "goodput", "wide", "resizes", "supervisor")
+    parts = ("recovery", "overhead", "goodput", "wide", "memory", "resizes", "supervisor")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; by default all")
     parser.add_argument("--python", nargs="+", default=[sys.executable], help="interpreters, one for each JAX version")

@@ -10,7 +10,7 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import portpicker
@@ -98,12 +98,11 @@ def kill(victims: Sequence[psutil.Process]) -> float:
 
 
 class Ours:
-    def __init__(self, bench: Bench) -> None:
+    def __init__(self, bench: Bench, *arguments: object) -> None:
         self.bench, self.directory = bench, RunDirectory(bench.home / "run")
         flags = "--slices", bench.options.slices, "--run-dir", self.directory.path
-        self.supervisor = bench.start(
-            sys.executable, "-m", "pathwaysutils", "run", *flags, HERE / "train_ours.py", bench.options.workload
-        )
+        script = HERE / "train_ours.py", bench.options.workload, *arguments
+        self.supervisor = bench.start(sys.executable, "-m", "pathwaysutils", "run", *flags, *script)
 
     def agent(self, index: int) -> psutil.Process:
         started = [e for e in self.directory.read() if isinstance(e, events.MachineStarted) and e.slice == index]
@@ -158,7 +157,6 @@ def ours(bench: Bench) -> None:
         bench.settle(WARM_UP_SECONDS - SETTLE_SECONDS)
         for number in range(bench.options.kills):
             epoch = bench.settle()
-            bench.found["agent_bytes"].append(max(run.agent(n).memory_info().rss for n in range(bench.options.slices)))
             fault_at = run.kill_machine()
             bench.found["lost"].append(lost := bench.journal.time_lost(fault_at, epoch))
             bench.found["first_lost"] += [lost] * (number == 0)
@@ -198,6 +196,34 @@ def ours_goodput(bench: Bench) -> None:
             run.kill_machine()
         time.sleep(max(0, began + seconds - time.time()))
         bench.found["step"].append(bench.journal.seconds_a_step(began, time.time()))
+
+
+def ours_memory(bench: Bench) -> None:
+    """The peaks of the largest agent and worker, as a run trains, saves and resizes."""
+    with contextlib.closing(Ours(bench, 4 * WARM_UP_SECONDS)) as run:
+
+        def watch(name: str, until: Callable[[], bool]) -> None:
+            slices, peaks = range(1, bench.options.slices), [0, 0]
+            watched = [list(map(run.agent, slices)), list(map(run.worker, slices))]
+            while not until():
+                peaks = [
+                    max(peak, *(each.memory_info().rss for each in processes))
+                    for peak, processes in zip(peaks, watched, strict=True)
+                ]
+                time.sleep(0.02)
+            bench.found[name] = [peak / 1e6 for peak in peaks]
+
+        def after(seconds: float) -> Callable[[], bool]:
+            deadline = time.time() + seconds
+            return lambda: time.time() > deadline
+
+        epoch = bench.settle()
+        watch("training", after(2 * WARM_UP_SECONDS))
+        watch("saving", lambda: any(isinstance(event, events.Saved) for event in run.directory.read()))
+        kill([run.worker(0), *(agent := run.agent(0)).children(recursive=True), agent])
+        watch(
+            "resizing", lambda: (last := bench.journal.read()[-1]).epoch > epoch and last.count == bench.options.slices
+        )
 
 
 def ours_resizes(bench: Bench) -> None:
@@ -264,7 +290,10 @@ def torchft(bench: Bench) -> None:
         replicas[index] = replica(index)
 
 
-ARMS = {arm.__name__: arm for arm in (ours, ours_restarted, ours_goodput, ours_resizes, overhead, restart, torchft)}
+ARMS = {
+    arm.__name__: arm
+    for arm in (ours, ours_restarted, ours_goodput, ours_memory, ours_resizes, overhead, restart, torchft)
+}
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
-"""Usage: pathwaysutils run train_ours.py WORKLOAD. Every setting is the default."""
+"""Usage: pathwaysutils run train_ours.py WORKLOAD [SECONDS BETWEEN CHECKPOINTS]. All else is the default."""
 
+import datetime
 import os
 import sys
 
@@ -13,7 +14,8 @@ from pathwaysutils import elastic
 workload = WORKLOADS[sys.argv[1]]
 pathwaysutils.initialize()
 manager = elastic.Manager()
-store = elastic.StateStore(manager)
+options = {"checkpoint_every": datetime.timedelta(seconds=float(sys.argv[2]))} if sys.argv[2:] else {}
+store = elastic.StateStore(manager, **options)
 train_step = manager.jit(workload.update, donate_argnums=0)
 
 
