@@ -99,11 +99,13 @@ class Comparison:
 
     def overhead(self) -> None:
         rows = []
-        for jax, slices in itertools.product(self.pythons, (4, 2)):
-            found = self.measure_alone("overhead", jax, seconds=30, slices=slices)
+        cases = [(jax, "reference", slices, 1) for jax in self.pythons for slices in (4, 2)]
+        cases += [(self.last, *case) for case in WIDE if case[0] in ("220MB", "5000-leaves", "fast-steps")]
+        for jax, workload, slices, slowness in cases:
+            found = self.measure_alone("overhead", jax, seconds=30, workload=workload, slices=slices, slowness=slowness)
             ours, plain = np.array(found["ours"]), np.array(found["plain"])
-            quartiles = np.percentile(ours / plain, [25, 75])
-            rows.append([f"{jax}, {slices} slices", ours.mean(), plain.mean(), ours.mean() / plain.mean(), *quartiles])
+            means = ours.mean(), plain.mean(), ours.mean() / plain.mean()
+            rows.append([f"{jax}, {workload}, {slices} slices", *means, *np.percentile(ours / plain, [25, 75])])
         _table(["Step time", "Ours, s", "Plain JAX, s", "Ratio", "Lower quartile of turns", "Upper"], rows)
 
     def goodput(self) -> None:
