@@ -55,7 +55,7 @@ class Journal:
                 case events.Lost():
                     self._down.add(event.slice)
                 case events.Restored():
-                    self._restored = event.step
+                    self._restored = event.step if self._restored < 0 else min(self._restored, event.step)
                     if self._rung and self._highest >= 0:
                         self._rung = max(self._rung, _RUNGS[event.source])
             if self._recorder:
@@ -69,7 +69,7 @@ class Journal:
             for index in sorted(self._down & (healthy - members)):
                 self.add(events.WorkerStarted(index))
             self._down -= healthy
-            self._step = self._sampled = self._restored = -1
+            self._step = self._sampled = -1
             self._next_sample_at = 0
             self._live = events.Formed(generation, call, tuple(sorted(members)), min(members), "the slices are ready")
             self.add(self._live)
@@ -94,6 +94,8 @@ class Journal:
             if self._live:
                 self._sample()
                 self.add(events.Ended(self._live.generation, failed, reason))
+                if self._ended_at is None:
+                    self._restored = -1
                 self._live, self._ended_at = None, self._ended_at or self._clock()
                 self._rung = self._rung or (1 if failed else None)
 

@@ -98,6 +98,7 @@ class Outage:
 
     began_at: float
     rung: int | None
+    # The lowest, since a slice may join while steps are being repeated.
     restored_step: int | None = None
 
 
@@ -215,7 +216,8 @@ class World:
             case events.RestartedFromTop():
                 self._restart_from_top(event.at)
             case events.Restored() if self.outage:
-                self.outage.restored_step = event.step
+                if self.outage.restored_step is None or event.step < self.outage.restored_step:
+                    self.outage.restored_step = event.step
                 if event.source is not Source.MEMORY and self.outage.rung and self.highest_step is not None:
                     self.outage.rung = 3 if event.source is Source.CHECKPOINT else 4
             case events.Progress():

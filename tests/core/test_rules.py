@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from pathwaysutils.record import events
 from pathwaysutils.supervisor import outcome
 from pathwaysutils.wire.control import Demand, Phase, Place
-from tests.core.simulation import Simulation
+from tests.core.simulation import TICK, Simulation
 
 FAULTS = st.sampled_from(["machine", "worker", "wedge", "isolate", "freeze", "notice", "attach"])
 
@@ -116,6 +116,21 @@ def test_training_goes_on_until_every_slice_has_loaded_for_the_larger_generation
     simulation.slow_to_load.clear()
     simulation.run(2)
     assert [simulation.orders[index].seat.place for index in range(4)] == [Place(number + 1, n, 4) for n in range(4)]
+
+
+def test_a_join_while_catching_up_hides_no_repeated_step():
+    simulation = training(3)
+    simulation.run(30)
+    highest, simulation.step = simulation.step, 10
+    inject(simulation, "machine", 1)
+    for size in (2, 3):
+        while not (simulation.world.live and len(simulation.world.live.members) == size):
+            simulation.run(TICK)
+        simulation.emit(events.Restored(simulation.world.live.number, simulation.step, events.Source.MEMORY))
+    assert 10 < simulation.step < highest
+    simulation.run(40)
+    resumed = simulation.of(events.Resumed)
+    assert [(event.step, event.repeated_steps, event.rung) for event in resumed] == [(10, highest - 10, 1)]
 
 
 @given(st.integers(3, 9), st.integers(0, 8), st.booleans())

@@ -64,6 +64,20 @@ def test_the_journal_tells_a_recovery_s_rung_and_cost(tmp_path, source, step, ru
     assert len(directory.read()) < 130
 
 
+def test_a_resize_while_catching_up_hides_no_repeated_step(tmp_path):
+    directory = RunDirectory(tmp_path)
+    journal = Journal(Recorder(directory), 2)
+    attempts = [(0, 100, True), (40, 70, False), (70, 200, True), (195, 201, False)]
+    for generation, (first, last, fails) in enumerate(attempts, 1):
+        journal.form(generation, 1, {0, 1}, {0, 1})
+        journal.add(e.Restored(generation, first, Source.MEMORY))
+        journal.reach(last)
+        journal.end(fails, "")
+    journal.finish()
+    resumed = [event for event in directory.read() if isinstance(event, e.Resumed)]
+    assert [(event.step, event.repeated_steps) for event in resumed] == [(40, 60), (195, 5)]
+
+
 def test_a_run_directory_that_cannot_be_written_is_refused_at_once(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(UsageError, match="Cannot use"):
