@@ -5,14 +5,19 @@ import ctypes
 import functools
 import os
 import signal
-import socket
 import sys
 import threading
+import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from jaxlib import _jax
+
+from pathwaysutils import threads
+from pathwaysutils._private import polls
+
+# Gloo passes over a socket that is in use just then, so each is reported to it a few times.
+_CALM_AFTER_SECONDS = 0.01, 0.1, 0.5
 
 # Gloo's poll set and thread are told by their being new, so nothing else of JAX's may make any meanwhile.
 making_pollers = threading.Lock()
@@ -27,9 +32,9 @@ class Collectives:
         """The end of a generation is known within `verdict_seconds` of the loss that caused it."""
         self._was_cut = threading.Event()
         with making_pollers:
-            polls, tasks = _polls(), _listed("task")
+            others, tasks = _polls(), _listed("task")
             self.for_jax = _jax.make_gloo_tcp_collectives(client, hostname=host)
-            self._polls = _polls() - polls
+            self._polls = _polls() - others
             for task in _listed("task") - tasks:
                 _has_ended[task] = functools.partial(self._was_cut.wait, verdict_seconds)
                 _catch_aborts()
@@ -37,11 +42,21 @@ class Collectives:
     def cut(self) -> None:
         """Fails them at once. Gloo's own poll set tells its sockets from the script's."""
         self._was_cut.set()
-        for poll in self._polls:
-            with contextlib.suppress(OSError):
-                for line in Path(f"/proc/self/fdinfo/{poll}").read_text().splitlines():
-                    if line.startswith("tfd:"):
-                        _shut_down(int(line.split()[1]))
+        for watch in self._watches():
+            watch.shut_down()
+        if any(watch.is_hung_up() for watch in self._watches()):
+            threads.start(self._calm)
+
+    def _calm(self) -> None:
+        """Gloo neither reads nor closes a socket whose next message is for a failed collective, and spins on it."""
+        for seconds in _CALM_AFTER_SECONDS:
+            time.sleep(seconds)
+            for watch in self._watches():
+                if watch.is_hung_up():
+                    watch.report_once()
+
+    def _watches(self) -> list[polls.Watch]:
+        return [watch for poll in self._polls for watch in polls.watches(poll)]
 
 
 @functools.cache
@@ -76,11 +91,3 @@ def _polls() -> set[int]:
             if "eventpoll" in os.readlink(f"/proc/self/fd/{descriptor}"):
                 found.add(descriptor)
     return found
-
-
-def _shut_down(descriptor: int) -> None:
-    with contextlib.suppress(OSError):
-        if os.readlink(f"/proc/self/fd/{descriptor}").startswith("socket:"):
-            with socket.socket(fileno=os.dup(descriptor)) as connection:
-                connection.getpeername()  # Gloo aborts the process if its listening socket fails.
-                connection.shutdown(socket.SHUT_RDWR)

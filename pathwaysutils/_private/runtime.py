@@ -21,8 +21,8 @@ from pathwaysutils import threads
 from pathwaysutils._private import gloo, service
 from pathwaysutils._private.service import NEVER_SECONDS
 
-# How long a retired runtime may take to fail its pending computations before it is kept for ever.
-_RETIRE_SECONDS = 10
+# A computation that waits on a socket which Gloo no longer reads fails only at XLA's timeout, of half an hour.
+_LONGEST_RETIRE_POLL_SECONDS = 30
 _GLOBAL_TOPOLOGY = "cpu:global_topology/cpu"
 
 _using_private_store = threading.Lock()
@@ -94,13 +94,12 @@ class Runtime:
 
     def retire(self) -> None:
         """Lets go of the backend once nothing runs on it: destroying it earlier would block whichever thread does."""
-        deadline = time.monotonic() + _RETIRE_SECONDS
+        seconds = 0.02
         self.cut_collectives()
-        while self._unfinished and time.monotonic() < deadline:
-            time.sleep(0.02)
+        while self._unfinished:
+            time.sleep(seconds)
+            seconds = min(1.5 * seconds, _LONGEST_RETIRE_POLL_SECONDS)
             self.cut_collectives()
-        if self._unfinished:
-            _keep_for_ever(self._backend)
         self._backend = self._client = self._gloo = None
         gc.collect()
 

@@ -1,0 +1,50 @@
+"""The sockets in an epoll set that native code owns, as Linux lists them."""
+
+import contextlib
+import ctypes
+import os
+import platform
+import re
+import select
+import socket
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+
+_ENTRY = re.compile(r"^tfd: +(\d+) events: +(\w+) data: +(\w+)", re.MULTILINE)
+_EPOLL_CTL_MOD = 3
+# The kernel packs `struct epoll_event` on x86-64 alone.
+_EVENT = struct.Struct("=IQ" if platform.machine() == "x86_64" else "@IQ")
+
+
+@dataclass(frozen=True)
+class Watch:
+    poll: int
+    descriptor: int
+    events: int
+    # The owner's pointer to its handler.
+    data: int
+
+    def shut_down(self) -> None:
+        with contextlib.suppress(OSError):
+            if os.readlink(f"/proc/self/fd/{self.descriptor}").startswith("socket:"):
+                with socket.socket(fileno=os.dup(self.descriptor)) as connection:
+                    connection.getpeername()  # Gloo aborts the process if its listening socket fails.
+                    connection.shutdown(socket.SHUT_RDWR)
+
+    def is_hung_up(self) -> bool:
+        asking = select.poll()
+        asking.register(self.descriptor, 0)
+        return any(events & select.POLLHUP for _, events in asking.poll(0))
+
+    def report_once(self) -> None:
+        """The socket stays in the set, for its owner to remove. `select.epoll.modify` would overwrite the pointer."""
+        event = _EVENT.pack(self.events | select.EPOLLET, self.data)
+        ctypes.CDLL(None).epoll_ctl(self.poll, _EPOLL_CTL_MOD, self.descriptor, event)
+
+
+def watches(poll: int) -> list[Watch]:
+    with contextlib.suppress(OSError):
+        entries = _ENTRY.findall(Path(f"/proc/self/fdinfo/{poll}").read_text())
+        return [Watch(poll, int(descriptor), int(events, 16), int(data, 16)) for descriptor, events, data in entries]
+    return []
